@@ -232,7 +232,7 @@ class Session:
         if self.options.heal:
             raise RuntimeError("gradsan failed while healing, so the gradients could be wrong") from bug
         if self._observer is not None:
-            self._observer.active = self._observer.auditing = False
+            self._observer.step_aside()
 
 
 @contextlib.contextmanager

@@ -95,7 +95,17 @@ class Healer(Listener):
         if call.writes:
             self._finish_write(failed=True)
 
+    def before_backward(self, run: Pass) -> None:
+        """The engine copies the hooks for each node, and takes the GIL to do so. Only Python code can save anything in
+        this pass, so its first call in a node brings them back, for the rest of that node."""
+        if not run.backward.creates_graph and self._packer.is_watching and (put_back := hook_stack.set_aside()):
+            self._observer.mode.before_call = put_back
+
+    def backward_failed(self, run: Pass, error: Exception) -> None:
+        self._resume_hooks(run)
+
     def after_backward(self, run: Pass) -> None:
+        self._resume_hooks(run)
         if not (run.backward.keeps_graph or run.backward.nested):
             with lock:
                 ledger.file_new_saves()  # nearly all are dead by now
@@ -120,11 +130,19 @@ class Healer(Listener):
 
     def before_compiled(self) -> None:
         # The mode is off in there, and its saves must not take the line of the call before.
-        self._observer.mode.tag = self._observer.tag_here(_COMPILED)
+        self._observer.mode.latest = self._observer.tag_here(_COMPILED)
         checkpoints.suspend()
 
     def after_compiled(self) -> None:
         checkpoints.resume()
+
+    def _resume_hooks(self, run: Pass) -> None:
+        """A pass that Ctrl-C ended is not announced, and leaves this to the next call."""
+        mode = self._observer.mode
+        if mode.before_call is not None:
+            mode.before_call()
+        if not run.backward.nested:
+            mode.before_call = None
 
     def _finish_write(self, failed: bool) -> None:
         if (write := self._packer.writes.pop(get_ident(), None)) is None:

@@ -14,10 +14,10 @@ from gradsan.heal import checkpoints, functions, ledger
 from gradsan.heal.ledger import lock, unfiled
 from gradsan.heal.saves import Hooked, Save, WeakSave
 from gradsan.heal.writes import WriteInProgress
-from gradsan.internals import memory, nodes
+from gradsan.internals import memory, nodes, quick_hooks
 from gradsan.internals.dynamo import never_compiled
 from gradsan.internals.hook_stack import Hooks
-from gradsan.internals.memory import any_mode_is_on, read_base, read_version
+from gradsan.internals.memory import read_base, read_version
 from gradsan.internals.modes import unobserved
 from gradsan.internals.tensors import storage_of
 from gradsan.observe import operations
@@ -27,9 +27,7 @@ from gradsan.observe.saves import REFUSED
 from gradsan.observe.spots import Spot
 from gradsan.observe.writes import is_weight
 
-_MOST_UNFILED = 20_000
 _MOST_APPLIERS = 4096
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _RECOMPUTED = "_gradsan_save"  # on an alias that a checkpoint keeps: its save
 _UNSEEN = operations.Operation("this call")
 
@@ -54,37 +52,18 @@ class Packer:
         self._appliers.add((id(caller.code), caller.offset))
 
     def hooks(self) -> Hooks:
-        """For the calling thread. Every save passes through these, so the common one is handled inline."""
-        mode, writes = self._observer.mode, self.writes
-        reference, enqueue = weakref.ref, unfiled.append
+        """For the calling thread."""
+        mode = self._observer.mode
 
-        @never_compiled
         def pack(tensor: Tensor) -> Save:
-            if writes or any_mode_is_on() or type(tensor) not in _PLAIN or len(unfiled) > _MOST_UNFILED:
-                with unobserved():
-                    return self._save(tensor, self._tag(mode))
-            save = Save()
-            save.tensor = tensor.detach()
-            save.version = read_version(tensor)
-            save.tag = mode.tag
-            whole = read_base(tensor)
-            if whole is None:
-                whole = tensor
-            save.is_weight = whole.is_leaf and whole.requires_grad
-            enqueue(reference(save))
-            return save
+            return self._save(tensor, self._tag(mode, hook_depth=2))
 
-        @never_compiled
         def unpack(save: Save) -> Tensor:
-            with unobserved():
-                tensor = save.tensor
-                if save.is_ordinary and read_version(tensor) == save.version:
-                    return tensor
-                if save.is_of_function:
-                    functions.note_unpacked(save)
-                return self.read(save)
+            if save.is_of_function:
+                functions.note_unpacked(save)
+            return self.read(save)
 
-        return pack, unpack
+        return quick_hooks.make(Save, unfiled, mode, self.writes, (pack, unpack))
 
     def around(self, theirs: Hooks, recomputing: bool) -> Hooks:
         """The program's hooks get the tensors that they would, and keep what they like. We step in after a write."""
@@ -143,7 +122,7 @@ class Packer:
     def weak_save(self, tensor: Tensor, storage: UntypedStorage, may_copy: bool) -> WeakSave:
         save = WeakSave(tensor, storage)
         save.version, save.is_weight, save.may_copy = read_version(tensor), is_weight(tensor), may_copy
-        save.tag = self._observer.mode.tag
+        save.tag, save.is_ordinary = self._observer.mode.tag, True
         return save
 
     def watch(self, save: WeakSave, storage: UntypedStorage) -> WeakSave:
@@ -152,9 +131,9 @@ class Packer:
             self._admit(save)
         return save
 
-    def _tag(self, mode: Mode) -> tuple[Any, ...] | None:
-        """Where the pack hook that calls this was called from."""
-        caller = sys._getframe(1).f_back
+    def _tag(self, mode: Mode, hook_depth: int = 1) -> tuple[Any, ...] | None:
+        """Where the pack hook, that many frames above, was called from."""
+        caller = sys._getframe(hook_depth).f_back
         if caller is None:  # the engine's own thread
             return None
         if (id(caller.f_code), caller.f_lasti) in self._appliers:
@@ -166,14 +145,14 @@ class Packer:
 
     def _save(self, tensor: Tensor, tag: tuple[Any, ...] | None) -> Save:
         save = Save()
-        save.is_weight = is_weight(tensor)
+        save.is_weight, save.is_ordinary = is_weight(tensor), True
         tensor = checkpoints.as_it_was(tensor)  # a custom Function can save what no call has read
         save.tensor, save.version, save.tag = tensor.detach(), read_version(tensor), tag
         if tag is not None and tag[3] is operations.APPLY and self.is_watching:
             save.is_of_function, save.is_ordinary = True, False
             save.original = tensor if _is_leaf(tensor) else None
         with lock:
-            if len(unfiled) > _MOST_UNFILED:
+            if len(unfiled) > quick_hooks.MOST_QUEUED:
                 ledger.file_new_saves()
             unfiled.append(weakref.ref(save))
             self._admit(save)

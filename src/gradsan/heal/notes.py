@@ -12,7 +12,7 @@ from gradsan.heal.saves import Hooked, Save
 from gradsan.internals import nodes
 from gradsan.internals.tensors import storage_of
 from gradsan.observe import operations, storages
-from gradsan.observe.records import Tag, Write
+from gradsan.observe.records import Located, Tag, Write
 from gradsan.observe.spots import Spot, Spots
 from gradsan.report.text import counted
 from gradsan.rules.saved_tensor_modified import RULE
@@ -26,7 +26,7 @@ class _HealedSite:
 
     write: Write
     log: storages.WriteLog | None
-    save: Tag | None
+    save: Located | None
     kind: str  # "float32[4, 8]"
     step: int
     saves: int = 0
@@ -150,8 +150,8 @@ def _add_totals(finding: Finding, saves: int, size: int) -> None:
     )
 
 
-def _tag(save: Save) -> Tag | None:
-    return None if save.tag is None else Tag._make(save.tag)
+def _tag(save: Save) -> Located | None:
+    return Tag._make(save.tag) if isinstance(save.tag, tuple) else save.tag
 
 
 def _kind(save: Save) -> str:

@@ -12,6 +12,7 @@ from gradsan.heal.footprints import footprint, in_compact_copy
 from gradsan.internals import memory
 from gradsan.internals.memory import read_version
 from gradsan.internals.tensors import storage_of
+from gradsan.observe.journal import Repeat
 from gradsan.observe.layout import Layout, layout_of
 from gradsan.observe.records import Write
 from gradsan.observe.saves import STALE_MESSAGE, Packed, Refusal
@@ -56,15 +57,17 @@ class Counter:
 class Save(Packed):
     """What our pack hook returns. Most saves are never written, and keep the defaults below."""
 
+    __slots__ = ("__dict__", "__weakref__", "is_ordinary", "is_weight", "tag", "tensor", "version")
+
     tensor: Tensor  # an alias of the saved tensor, or its copy
     version: int  # `tensor` needs no second look while it has this version
-    tag: tuple[Any, ...] | None
+    tag: tuple[Any, ...] | Repeat | None
     is_weight: bool
+    is_ordinary: bool  # False once unpacking takes more than a look at the version
 
     original: Tensor | None = None  # the saved tensor itself, where it is a leaf that a custom Function saved
     is_of_function = False
     reader = 0  # the id of the custom Function's node, once its backward has read this
-    is_ordinary = True  # False once unpacking takes more than a look at the version
     is_copy = False
     may_copy = True  # False where a copy would be of no use, as when the program's own hook has made one
     is_unread = False  # True for batch norm's running statistics, which its backward takes and, in training, ignores

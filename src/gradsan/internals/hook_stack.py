@@ -6,6 +6,7 @@ Torch calls only the innermost pair, so a pair that the program enters would oth
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -50,6 +51,23 @@ def remove() -> None:
     """Leave the calling thread with the program's own hooks."""
     with _editing() as stack:
         stack[:] = filter(None, [without_us(hooks) for hooks in stack])
+
+
+def set_aside() -> Callable[[], None] | None:
+    """Empty a stack that holds only our pair. The result puts the pair back on any thread whose stack is empty."""
+    if not only_ours():
+        return None
+    return functools.partial(_put_back, _pop())
+
+
+def _put_back(bottom: Hooks) -> None:
+    if _top() is not None:
+        return
+    if _autograd._saved_tensors_hooks_is_enabled():
+        _push(*bottom)
+    else:
+        with _editing() as stack:
+            stack.append(bottom)
 
 
 def only_ours() -> bool:

@@ -13,6 +13,7 @@ unobserved = torch._C.DisableTorchFunction
 is_tracing = torch._C._is_tracing
 DISPATCHER_CODE = torch.overrides.handle_torch_function.__code__
 
+_at = torch._C._get_function_stack_at
 _depth = torch._C._len_torch_function_stack
 _pop = torch._C._pop_torch_function_stack
 _push = torch._C._push_on_torch_function_stack
@@ -37,6 +38,9 @@ def insert(mode: TorchFunctionMode) -> bool:
 
 def remove(mode: TorchFunctionMode) -> bool:
     """Returns False if the mode was not on the stack."""
+    if _depth() == 1 and _at(0) is mode:
+        _pop()
+        return True
     stack = _take_all()
     for each in stack:
         if each is not mode:

@@ -14,6 +14,8 @@ from gradsan.observe.records import Backward, Epoch, Pass, Tag
 from gradsan.observe.spots import Spot
 from gradsan.observe.steps import StepCounter
 
+_FEW_EPOCHS = 16
+
 
 class History:
     def __init__(self, steps: StepCounter) -> None:
@@ -22,14 +24,18 @@ class History:
         self._journaling: Mode | None = None
         self._last: Backward | None = None
         self._first_node_since_last = 0
-        self._epochs_since_last: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        self._epochs_since_last: list[weakref.ref[Epoch]] = []
+        self._room_for_epochs = _FEW_EPOCHS
         self._last_index_at: dict[Spot, int] = {}
 
     def new_epoch(self) -> Epoch:
         epoch = Epoch(self._steps.step, self.backwards)
-        self._epochs_since_last.add(epoch)
+        self._epochs_since_last.append(weakref.ref(epoch))
+        if len(self._epochs_since_last) > self._room_for_epochs:  # steps without a backward
+            self._epochs_since_last = [each for each in self._epochs_since_last if each() is not None]
+            self._room_for_epochs = 2 * len(self._epochs_since_last) + _FEW_EPOCHS
         if self._journaling is not None and self._journaling.page is not None:
-            self._journaling.page = journal.new_page()
+            self._journaling.turn_to(journal.new_page())
         return epoch
 
     def begin_pass(self, request: Request, tag: Tag, clock: int) -> tuple[Pass, Graph | None]:
@@ -49,9 +55,12 @@ class History:
         if not nested:
             self.backwards += 1
             self._steps.backward_began()
+            if self._journaling is not None and not self.backwards % journal.RECENT:
+                self._journaling.shortcuts.clear()  # an instruction that has not run lately must be tagged
             self._last_index_at[tag.spot] = backward.index
-            for epoch in self._epochs_since_last:
-                epoch.next_backward = backward
+            for reference in self._epochs_since_last:
+                if (epoch := reference()) is not None:
+                    epoch.next_backward = backward
             self._epochs_since_last.clear()
             self._last, self._first_node_since_last = backward, tag.first_node
         return run, graph
@@ -70,7 +79,7 @@ class History:
             and journal.is_trusted()
         ):
             self._journaling = mode
-            mode.page = journal.new_page()
+            mode.turn_to(journal.new_page())
 
     def other_thread_made_nodes(self) -> None:
         self.stop_journal()
@@ -78,12 +87,16 @@ class History:
 
     def stop_journal(self) -> None:
         if self._journaling is not None:
-            self._journaling.page = None
+            self._journaling.turn_to(None)
             self._journaling = None
+
+    def close_shortcuts(self) -> None:
+        if self._journaling is not None:
+            self._journaling.close_shortcuts()
 
     def resume_journal(self, mode: Mode) -> None:
         if self._journaling is mode:
-            mode.page = journal.new_page()
+            mode.turn_to(journal.new_page())
 
     def _may_share_nodes(self, run: Pass) -> bool:
         backward, last = run.backward, self._last
@@ -93,4 +106,4 @@ class History:
             return False
         if backward.spot is not last.spot or self._steps.several_optimizers:
             return passes.reaches_back(run.roots, self._first_node_since_last)
-        return any(nodes.sequence_number(root) < self._first_node_since_last for root in run.roots)
+        return bool(run.roots) and min(map(nodes.sequence_number, run.roots)) < self._first_node_since_last

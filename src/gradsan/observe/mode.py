@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from sys import _getframe
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from gradsan.internals.dynamo import never_compiled
 from gradsan.internals.frames import drop_own_frames
 from gradsan.internals.modes import DISPATCHER_CODE
 from gradsan.internals.nodes import next_sequence_number
-from gradsan.observe.journal import FIELDS, RECENT
+from gradsan.observe.journal import FIELDS, RECENT, Page, Repeat
 from gradsan.observe.operations import KNOWN, operation_of
 
 if TYPE_CHECKING:
@@ -25,32 +26,83 @@ _ADDED_FRAMES = 4
 
 
 class Mode(TorchFunctionMode):
-    """One for each thread. The common call is handled inline: each function call here costs a few percent."""
+    """One for each thread. All is inline: ten instructions here cost a loop of tiny operations one percent."""
 
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.codes = observer.spots.codes
-        self.tag: tuple[Any, ...] | None = None  # of the latest call
-        self.page: list[Any] | None = None  # of the journal, while this thread may write to it
+        self.latest: tuple[Any, ...] | Repeat | None = None  # the latest call: its tag, unless it took the shortcut
+        self.page: Page | None = None  # of the journal, while this thread may write to it
         self.room = 32 * FIELDS  # on the page, until the observer is asked for more
+        self.shortcuts: dict[int, Repeat] = {}  # by offset: the user's own instructions that were journaled lately
+        self.shortcuts_until = -1  # a sequence number, up to which the page has room
+        self.before_call: Callable[[], None] | None = None  # for any call but a shortcut, and backward has none
+
+    @property
+    def tag(self) -> tuple[Any, ...] | None:
+        """Of the latest call."""
+        latest = self.latest
+        return latest.tag(latest.first_node, self.observer.epoch) if isinstance(latest, Repeat) else latest
+
+    def close_shortcuts(self) -> None:
+        """Whenever the page or the observer's state changes. The next call to be journaled the long way opens them."""
+        self.shortcuts_until = -1
+
+    def turn_to(self, page: Page | None) -> None:
+        self.close_shortcuts()
+        self.page = page
 
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        try:
+            frame: Any = _getframe(1)
+        except ValueError:  # the engine's own thread called, and there is no line to note
+            return func(*args, **(kwargs or {}))
+
+        # The shortcut: the same instruction calls the same function again, so all but the node numbers is known.
+        repeat = self.shortcuts.get(frame.f_lasti)
+        if repeat is not None and repeat.func is func and repeat.code is frame.f_code and not kwargs:
+            page: Any = self.page
+            first_node = repeat.first_node = next_sequence_number()
+            if first_node < self.shortcuts_until:
+                self.latest = repeat
+                invoke = repeat.invoke
+                try:
+                    result = invoke(func, args, None)
+                except BaseException as error:
+                    drop_own_frames(error)
+                    if isinstance(error, Exception):
+                        self.observer.call_failed(
+                            None, repeat.tag(first_node, self.observer.epoch), func, args, None, error
+                        )
+                    raise
+                if made := next_sequence_number() - first_node:
+                    page.append(first_node)
+                    page.append(repeat)
+                    page.append(made)
+                    return result
+                try:
+                    self.observer.note_results(repeat.tag(first_node, self.observer.epoch), args, result, False)
+                except Exception as bug:
+                    self.observer.fail(bug)
+                return result
+
         observer = self.observer
         call = tag = None
         try:
+            if self.before_call is not None and observer.active:
+                self.before_call()
             try:
                 operation = KNOWN[func]
             except (KeyError, TypeError):
                 operation = operation_of(func)
             if operation.drops_argument:
-                kwargs = dropped_arguments.restore(func, _getframe(1), kwargs)
+                kwargs = dropped_arguments.restore(func, frame, kwargs)
             if not operation.inert and observer.active:
-                frame: Any = _getframe(1)
                 code = frame.f_code
-                if code is DISPATCHER_CODE:
+                if is_dispatched := code is DISPATCHER_CODE:
                     frame = frame.f_back.f_back or frame
                     code = frame.f_code
                 try:
@@ -64,7 +116,7 @@ class Mode(TorchFunctionMode):
                     spot, caller = observer.spots.innermost_own(frame), observer.spots.at(frame)
                 first_node = next_sequence_number()
                 epoch = observer.epoch
-                tag = self.tag = (first_node, spot, caller, operation, epoch)
+                tag = self.latest = (first_node, spot, caller, operation, epoch)
                 if caller.is_stand_in and frame.f_back.f_code is _HANDLER:  # an interrupt left us on the stack twice
                     tag = None
                 elif (
@@ -77,8 +129,7 @@ class Mode(TorchFunctionMode):
                 observer.retire(self)
         except Exception as bug:
             tag = None
-            if _getframe().f_back is not None:  # else the engine's own thread called, and there is no line to note
-                observer.fail(bug)
+            observer.fail(bug)
 
         try:
             if tag is None:
@@ -92,21 +143,28 @@ class Mode(TorchFunctionMode):
             raise
 
         try:
-            end = next_sequence_number()
+            made = next_sequence_number() - first_node
             if call is not None:
-                observer.finish_call(call, result, end != first_node)
+                observer.finish_call(call, result, made > 0)
             elif (
-                end != first_node
+                made
                 and type(result) is Tensor
                 and operation.makes_memory
                 and epoch.backwards <= spot.journal_until
                 and (page := self.page) is not None
                 and len(page) < self.room
             ):
-                page += tag
-                page.append(end)
-            elif result is not None:
-                observer.note_results(tag, args, result, end != first_node)
+                repeat = caller.repeats.get(spot)
+                if repeat is None or repeat.operation is not operation:
+                    repeat = caller.repeats[spot] = Repeat(spot, caller, operation)
+                page.epoch = epoch
+                page += (first_node, repeat, made)
+                if caller.own and not (kwargs or is_dispatched):
+                    repeat.func, self.shortcuts[caller.offset] = func, repeat
+                    if observer.active and not observer.auditing and page is self.page:
+                        self.shortcuts_until = first_node + made + (self.room - len(page)) // FIELDS
+            elif result is not None and operation.makes_tensors:
+                observer.note_results(tag, args, result, made > 0)
                 spot.journal_until = epoch.backwards + RECENT
         except Exception as bug:
             observer.fail(bug)

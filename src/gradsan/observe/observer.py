@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 import threading
@@ -137,6 +138,14 @@ class Observer:
         finally:
             self._undo()
 
+    def set_auditing(self, on: bool) -> None:
+        self.auditing = on
+        self._history.close_shortcuts()
+
+    def step_aside(self) -> None:
+        self.active = False
+        self.set_auditing(False)
+
     def guarded(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a patch's callback: it runs unobserved, only while we are active, and its bugs are ours."""
 
@@ -157,7 +166,7 @@ class Observer:
         """For something that the mode does not see."""
         frame = self.spots.first_outside(sys._getframe(1))
         spot, caller = self.spots.innermost_own(frame), self.spots.at(frame)
-        return Tag(nodes.next_sequence_number(), spot, caller, operation, self.epoch)
+        return tuple.__new__(Tag, (nodes.next_sequence_number(), spot, caller, operation, self.epoch))
 
     # Calls, as the mode hands them over.
 
@@ -256,17 +265,19 @@ class Observer:
         # The mode is off here, inside its own call of `backward`, but hooks and recomputation must be seen.
         mode = self.mode
         inserted = not self.in_compiled_code and modes.insert(mode)
-        journaled, mode.page = mode.page is not None, None  # the engine may run them on another thread
+        journaled = mode.page is not None
+        mode.turn_to(None)  # the engine may run them on another thread
+        return functools.partial(self._leave_backward, mode, inserted, journaled, (run, tag, read))
 
-        @never_compiled
-        def finish(error: BaseException | None) -> None:
-            if inserted:
-                modes.remove(mode)
-            if journaled:
-                self._history.resume_journal(mode)
-            self._run_guarded(self._end_backward, run, tag, read, error)
-
-        return finish
+    @never_compiled
+    def _leave_backward(
+        self, mode: Mode, inserted: bool, journaled: bool, begun: tuple[Any, ...], error: BaseException | None
+    ) -> None:
+        if inserted:
+            modes.remove(mode)
+        if journaled:
+            self._history.resume_journal(mode)
+        self._run_guarded(self._end_backward, *begun, error)
 
     def _end_backward(self, run: Pass, tag: Tag, read: graph.Graph | None, error: BaseException | None) -> None:
         backward = run.backward

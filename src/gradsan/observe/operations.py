@@ -22,12 +22,12 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Questions about metadata: they make nothing, read no element and never warn.
+# Questions about metadata, and the profiler's ranges: they make nothing, read no element and never warn.
 _INERT = _names("""
     shape dtype device ndim layout requires_grad is_leaf is_cuda is_cpu is_meta is_sparse is_nested is_mps is_xpu
     is_quantized is_mkldnn is_sparse_csr itemsize nbytes dim size numel nelement ndimension stride storage_offset
     element_size is_floating_point is_complex is_contiguous is_inference get_device _version _set_grad_enabled
-    __hash__""")
+    __hash__ _record_function_enter_new _record_function_exit""")
 _VIEWS = _names("""
     __getitem__ view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze transpose t permute movedim
     moveaxis swapaxes swapdims expand expand_as broadcast_to narrow select diagonal unfold as_strided chunk split
@@ -86,6 +86,7 @@ class Operation:
         "inert",
         "is_view",
         "makes_memory",
+        "makes_tensors",
         "name",
         "needs_care",
         "selective",
@@ -102,6 +103,7 @@ class Operation:
         self.inert = (name in _INERT and access != "set") or name == "_backward_hooks"
         self.is_view = name in _VIEWS and access != "set"
         self.makes_memory = access == "call" and not self.is_view and name not in ("grad", "backward")
+        self.makes_tensors = access == "call" or self.is_view  # an attribute such as `.grad` was made elsewhere
         self.selective = name in _SELECTIVE
         self.needs_care = find_targets is not None or name in ("softmax", "log_softmax", "softmin")
 

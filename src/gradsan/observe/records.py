@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
@@ -50,6 +50,17 @@ class Tag(NamedTuple):
     caller: Spot  # the line that made the call, which may be in a library
     operation: Operation
     epoch: Epoch
+
+
+class Located(Protocol):
+    """What a tag, a write and a repeated call all know."""
+
+    @property
+    def spot(self) -> Spot: ...
+    @property
+    def caller(self) -> Spot: ...
+    @property
+    def operation(self) -> Operation: ...
 
 
 class Origin(NamedTuple):

@@ -10,16 +10,15 @@ from gradsan.internals import deep_graphs
 from gradsan.internals.nodes import sequence_number
 from gradsan.internals.tensors import base_of, storage_of
 from gradsan.observe import graph, storages
-from gradsan.observe.operations import Operation, tensors_in
+from gradsan.observe.operations import tensors_in
 from gradsan.observe.records import Origin
 
 _new = tuple.__new__  # twice as fast as calling a named tuple's class
 
 
 def note_results(tag: tuple[Any, ...], args: tuple[Any, ...], result: Any, made_nodes: bool) -> None:
-    operation: Operation = tag[3]
-    if operation.access != "call" and not operation.is_view:
-        return  # an attribute such as `.grad` hands out a tensor that was made elsewhere
+    if not tag[3].makes_tensors:
+        return
     for tensor in (result,) if type(result) is Tensor else tensors_in(result):
         note_result(tag, args[0] if args else None, tensor, made_nodes)
 

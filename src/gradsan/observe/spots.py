@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 from gradsan.internals import frames
 
@@ -19,7 +20,7 @@ _TYPED_IN = ("<string>", "<stdin>", "<ipython-input", "<python-input", "<console
 class Spot:
     """One instruction of one code object. It holds no frame, and a `Spots` makes each only once."""
 
-    __slots__ = ("code", "invoke", "is_stand_in", "journal_until", "line", "offset", "own", "source")
+    __slots__ = ("code", "invoke", "is_stand_in", "journal_until", "line", "offset", "own", "repeats", "source")
 
     def __init__(self, frame: FrameType, known: KnownCode) -> None:
         self.code: CodeType = frame.f_code
@@ -29,6 +30,7 @@ class Spot:
         self.source = known.source
         self.is_stand_in = self.code.co_qualname == frames.STAND_IN
         self.journal_until = -1  # a count of backward passes
+        self.repeats: dict[Spot, Any] = {}  # the journal's records of its calls, by the user's line above it
         self.invoke = frames.stand_in(frame)
 
     @property
@@ -80,7 +82,7 @@ class Spots:
         return known
 
     def at(self, frame: FrameType) -> Spot:
-        known = self.known(frame)
+        known = self.codes.get(id(frame.f_code)) or self.known(frame)
         spot = known.get(frame.f_lasti)
         if spot is None:
             spot = known[frame.f_lasti] = Spot(frame, known)
@@ -90,7 +92,8 @@ class Spots:
         """The user's innermost line. On a stack with none, the innermost line outside torch."""
         frame: FrameType | None = start
         while frame is not None:
-            if self.known(frame).own:
+            known = self.codes.get(id(frame.f_code))
+            if (self.known(frame) if known is None else known).own:
                 return self.at(frame)
             frame = frame.f_back
         frame = start

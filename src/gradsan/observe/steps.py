@@ -72,4 +72,7 @@ class StepCounter:
 
 
 def _identity(optimizer: Optimizer) -> int:
-    return id(next((parameter for group in optimizer.param_groups for parameter in group["params"]), optimizer))
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            return id(parameter)
+    return id(optimizer)

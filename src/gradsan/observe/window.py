@@ -76,5 +76,5 @@ class AuditWindow(Listener):
 
     def _switch(self, on: bool) -> None:
         if on != self._observer.auditing:
-            self._observer.auditing = on
+            self._observer.set_auditing(on)
             self._observer.announce("audit_began" if on else "audit_ended")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradsan.observe.operations import shares_memory
-from gradsan.observe.records import Tag, Write
+from gradsan.observe.records import Located, Write
 from gradsan.observe.spots import Spot
 from gradsan.rules.support import words
 from gradsan.source import Excerpt
@@ -26,7 +26,7 @@ _SECOND_OPERANDS = ("other", "mat2", "vec", "tensor", "target", "exponent")
 _NO_TWIN = {"resize_", "resize_as_", "bernoulli_", "normal_", "set_", "detach_", "requires_grad_"}
 
 
-def repair(write: Write, save: Tag | None, slot: str = "", state_name: str = "", saves: Sequence[Spot] = ()) -> str:
+def repair(write: Write, save: Located | None, slot: str = "", state_name: str = "", saves: Sequence[Spot] = ()) -> str:
     """One help line.
 
     `slot` is the node's name for the save, and `state_name` its path if it is a parameter or buffer. `saves` has the
@@ -148,7 +148,7 @@ def assigned_name(spot: Spot) -> str:
     return excerpt.text(target) if isinstance(target, ast.Name | ast.Attribute) else ""
 
 
-def has_twin_operands(save: Tag | None) -> bool:
+def has_twin_operands(save: Located | None) -> bool:
     """As in `x * x`."""
     excerpt = Excerpt(save.spot) if save else None
     if excerpt is None or not isinstance(excerpt.node, _SAVERS):
@@ -157,14 +157,14 @@ def has_twin_operands(save: Tag | None) -> bool:
     return len(roots) > len(set(roots))
 
 
-def saved_name(save: Tag, slot: str, write: Write) -> str:
+def saved_name(save: Located, slot: str, write: Write) -> str:
     """The variable that an operation saved as its input."""
     excerpt = Excerpt(save.spot)
     operand = _saved_operand(excerpt, save, slot, write, "") if isinstance(excerpt.node, _SAVERS) else None
     return operand.id if isinstance(operand, ast.Name) else ""
 
 
-def copy_at_save(save: Tag, slot: str, write: Write, state_name: str = "") -> str | None:
+def copy_at_save(save: Located, slot: str, write: Write, state_name: str = "") -> str | None:
     """The saving expression with a `.clone()` in the right place, where that place is sure."""
     excerpt = Excerpt(save.spot)
     node = excerpt.node
@@ -208,7 +208,7 @@ def with_keyword(excerpt: Excerpt, keyword: str) -> str | None:
     return f"{excerpt.text(node.func)}({', '.join([*map(excerpt.text, [*node.args, *others]), keyword])})"
 
 
-def _saved_operand(excerpt: Excerpt, save: Tag, slot: str, write: Write, state_name: str) -> Any:
+def _saved_operand(excerpt: Excerpt, save: Located, slot: str, write: Write, state_name: str) -> Any:
     operands = [each for each in _operands(excerpt.node) if not isinstance(each, ast.Constant | ast.Starred)]
     roots = [(each, root) for each in operands if (root := root_of(each)) is not None]
     name = written_name(write)

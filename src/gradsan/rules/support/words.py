@@ -10,7 +10,7 @@ from gradsan import source
 from gradsan.finding import Finding, Site
 from gradsan.internals.compiled_backward import COMPILED_NODE
 from gradsan.observe.operations import Operation
-from gradsan.observe.records import Backward, Tag, Write
+from gradsan.observe.records import Backward, Located
 from gradsan.observe.spots import Spot
 
 _SPOKEN = {"__getitem__": "indexing", "__setitem__": "assignment", "__init__": "the constructor"}
@@ -31,13 +31,13 @@ def operation_name(operation: Operation) -> str:
     return _SPOKEN.get(name) or (name.strip("_") if name.startswith("__") else name)
 
 
-def library_function(call: Tag | Write) -> str:
+def library_function(call: Located) -> str:
     """The library function that made a call beneath the user's line, such as "Linear.forward"."""
     name = "" if call.caller is call.spot else call.caller.code.co_qualname.replace(".<locals>", "")
     return name.removesuffix(".<lambda>").replace("._conv_forward", ".forward")
 
 
-def callee(call: Tag | Write) -> str:
+def callee(call: Located) -> str:
     """Such as "sigmoid", or "linear (in `Linear.forward`)"."""
     beneath = library_function(call)
     return operation_name(call.operation) + (f" (in `{beneath}`)" if beneath else "")

@@ -1,0 +1,57 @@
+"""Saved-tensor hooks for the common save: an alias and its version. Every save passes here, so all is inline."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsan.internals.dynamo import never_compiled
+from gradsan.internals.hook_stack import Hooks
+from gradsan.internals.modes import unobserved
+
+MOST_QUEUED = 20_000
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_any_mode_is_on = torch._C._is_torch_function_mode_enabled
+
+
+def make(new_save: Callable[[], Any], queue: deque[Any], mode: Any, writes: Sized, careful: Hooks) -> Hooks:
+    """Each save goes into `queue`, weakly. The `careful` pair takes over, unobserved, wherever there is more to do:
+    outside a call that `mode` handles, during `writes`, for subclasses, with a full queue, or after any change."""
+    pack_carefully, unpack_carefully = careful
+    reference, enqueue = weakref.ref, queue.append
+
+    @never_compiled
+    def pack(tensor: Tensor) -> Any:
+        if writes or _any_mode_is_on() or type(tensor) not in _PLAIN or len(queue) > MOST_QUEUED:
+            with unobserved():
+                return pack_carefully(tensor)
+        save = new_save()
+        save.tensor = tensor.detach()
+        save.version = tensor._version
+        save.tag = mode.latest
+        save.is_ordinary = True
+        whole = tensor._base
+        if whole is None:
+            whole = tensor
+        save.is_weight = whole.is_leaf and whole.requires_grad
+        enqueue(reference(save))
+        return save
+
+    @never_compiled
+    def unpack(save: Any) -> Tensor:
+        guard = unobserved()
+        try:
+            guard.__enter__()  # `with` takes twice as long
+            tensor = save.tensor
+            if save.is_ordinary and tensor._version == save.version:
+                return tensor
+            return unpack_carefully(save)
+        finally:
+            guard.__exit__(None, None, None)
+
+    return pack, unpack
