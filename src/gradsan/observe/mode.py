@@ -74,14 +74,11 @@ class Mode(TorchFunctionMode):
                 except BaseException as error:
                     drop_own_frames(error)
                     if isinstance(error, Exception):
-                        self.observer.call_failed(
-                            None, repeat.tag(first_node, self.observer.epoch), func, args, None, error
-                        )
+                        tag: Any = repeat.tag(first_node, self.observer.epoch)
+                        self.observer.call_failed(None, tag, func, args, None, error)
                     raise
                 if made := next_sequence_number() - first_node:
-                    page.append(first_node)
-                    page.append(repeat)
-                    page.append(made)
+                    page += (first_node, repeat, made)  # in one go, or Ctrl-C could leave half an entry
                     return result
                 try:
                     self.observer.note_results(repeat.tag(first_node, self.observer.epoch), args, result, False)
