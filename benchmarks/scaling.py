@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import statistics
 import subprocess
 import sys
@@ -11,16 +12,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from variants import VARIANTS, print_table
-
-AFTER_TORCH = """
-import atexit, runpy, time, torch
-atexit.register(lambda start=time.perf_counter(): print(time.perf_counter() - start))
-runpy.run_module("gradsan", run_name="__main__")
-"""
 
 
 def failing_backward(nodes: int) -> float:
@@ -51,21 +45,31 @@ def added(work: Callable[[int], float], size: int, variant: str) -> float:
     return statistics.median(under(variant) - under("plain") for _ in range(5))
 
 
-def start_up() -> tuple[float, float]:
-    """What a whole process gains, which varies as much as importing torch does, and gradsan's own part alone."""
+def start_up() -> list[float]:
+    """CPU time for a script that only imports torch: plain, what a second plain run adds, and what gradsan adds.
 
-    def seconds(*arguments: Any) -> float:
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-        return time.perf_counter() - start
+    A shared machine's speed drifts by more than the difference, so the three processes run at once, on one core.
+    """
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
+    def seconds(process: subprocess.Popen[bytes]) -> float:
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+        return usage.ru_utime + usage.ru_stime
+
+    rounds = []
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "nothing.py")
         script.write_text("import torch\n")
-        whole = [seconds("-m", "gradsan", "run", script) - seconds(script) for _ in range(15)]
-        command = [sys.executable, "-c", AFTER_TORCH, "run", str(script)]
-        own = [float(subprocess.check_output(command, stderr=subprocess.DEVNULL)) for _ in range(15)]
-    return statistics.median(whole), statistics.median(own)
+        commands = [[sys.executable, *launcher, str(script)] for launcher in ((), (), ("-m", "gradsan", "run"))]
+        for _ in range(15):
+            processes = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for command in commands]
+            plain, again, watched = map(seconds, processes)
+            rounds.append((plain, again - plain, watched - plain))
+    return [statistics.median(column) for column in zip(*rounds)]
 
 
 def main() -> None:
@@ -78,8 +82,10 @@ def main() -> None:
         first, second = added(work, small, variant), added(work, 10 * small, variant)
         rows.append([label, f"{first:.3f} s", f"{second:.3f} s", f"{second / first:.1f}"])
     print_table(["time added", "small", "ten times the size", "ratio"], rows)
-    whole, own = start_up()
-    print(f"\n`gradsan run` adds {whole:.2f} s to a script that only imports torch; its own part takes {own:.2f} s")
+    plain, noise, more = start_up()
+    print(
+        f"\n`gradsan run` adds {more:.2f} s to the {plain:.2f} s of importing torch; a plain rerun adds {noise:.2f} s"
+    )
 
 
 if __name__ == "__main__":
