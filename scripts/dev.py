@@ -1,5 +1,6 @@
 """Run the example, the tests or the linters. Each command sets up its own environment in the checkout.
 
+setup    install what `test` and `lint` need, so that both can then run at once
 demo     show gradsan on examples/gated_block.py
 test     run the tests; further arguments go to pytest
 lint     run ruff and mypy
@@ -81,6 +82,9 @@ def main(command: str = "", *rest: str) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("gradsan needs Python 3.11 or newer")
     arguments = list(rest)
+    if command == "setup":
+        environment("[test]")
+        return 0
     if command == "demo":
         python = environment()
         print("$ gradsan run examples/gated_block.py", flush=True)
