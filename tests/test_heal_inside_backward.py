@@ -42,6 +42,24 @@ def test_a_graph_made_in_a_hook_is_healed(grad_on, create_graph):
     torch.testing.assert_close(results, [[x.detach().exp()] * 2] * 2)
 
 
+def test_a_graph_that_compiled_code_makes_in_a_hook_is_healed():
+    x = leaf(2)
+
+    @torch.compile(backend="aot_eager")
+    def exponential(x):
+        with torch.enable_grad():
+            return x.exp()
+
+    def action():
+        y = exponential(x)
+        y.data.mul_(5)
+        return torch.autograd.grad(y, x, torch.ones_like(x))[0]
+
+    with healing():
+        results = in_a_hook(action)
+    torch.testing.assert_close(results, [x.detach().exp()] * 2)
+
+
 def test_a_hook_may_use_transforms_and_hooks_of_its_own():
     x = leaf(2)
 

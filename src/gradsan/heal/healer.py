@@ -131,6 +131,7 @@ class Healer(Listener):
     def before_compiled(self) -> None:
         # The mode is off in there, and its saves must not take the line of the call before.
         self._observer.mode.latest = self._observer.tag_here(_COMPILED)
+        self._put_hooks_back()
         checkpoints.suspend()
 
     def after_compiled(self) -> None:
@@ -138,11 +139,13 @@ class Healer(Listener):
 
     def _resume_hooks(self, run: Pass) -> None:
         """A pass that Ctrl-C ended is not announced, and leaves this to the next call."""
-        mode = self._observer.mode
-        if mode.before_call is not None:
-            mode.before_call()
+        self._put_hooks_back()
         if not run.backward.nested:
-            mode.before_call = None
+            self._observer.mode.before_call = None
+
+    def _put_hooks_back(self) -> None:
+        if (put_back := self._observer.mode.before_call) is not None:
+            put_back()
 
     def _finish_write(self, failed: bool) -> None:
         if (write := self._packer.writes.pop(get_ident(), None)) is None:
