@@ -17,9 +17,9 @@ from gradsan.heal.writes import WriteInProgress
 from gradsan.internals import memory, nodes, quick_hooks
 from gradsan.internals.dynamo import never_compiled
 from gradsan.internals.hook_stack import Hooks
-from gradsan.internals.memory import read_base, read_version
+from gradsan.internals.memory import read_version
 from gradsan.internals.modes import unobserved
-from gradsan.internals.tensors import storage_of
+from gradsan.internals.tensors import base_of, storage_of
 from gradsan.observe import operations
 from gradsan.observe.mode import Mode
 from gradsan.observe.observer import Observer
@@ -186,4 +186,4 @@ class Packer:
 
 def _is_leaf(tensor: Tensor) -> bool:
     """Asking a view may rebuild its node, and so change the order of backward."""
-    return read_base(tensor) is None and tensor.is_leaf
+    return base_of(tensor) is None and tensor.is_leaf

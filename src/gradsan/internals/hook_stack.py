@@ -61,11 +61,7 @@ def set_aside() -> Callable[[], None] | None:
 
 
 def _put_back(bottom: Hooks) -> None:
-    if _top() is not None:
-        return
-    if _autograd._saved_tensors_hooks_is_enabled():
-        _push(*bottom)
-    else:
+    if _top() is None:
         with _editing() as stack:
             stack.append(bottom)
 

@@ -15,7 +15,6 @@ from gradsan.internals.tensors import storage_of
 
 # For the hot path, where a Python function would cost too much. Inference tensors have no version, but are never saved.
 read_version: Callable[[Tensor], int] = operator.attrgetter("_version")
-read_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 _C: Any = torch._C

@@ -14,8 +14,6 @@ from gradsan.observe.records import Backward, Epoch, Pass, Tag
 from gradsan.observe.spots import Spot
 from gradsan.observe.steps import StepCounter
 
-_FEW_EPOCHS = 16
-
 
 class History:
     def __init__(self, steps: StepCounter) -> None:
@@ -24,16 +22,12 @@ class History:
         self._journaling: Mode | None = None
         self._last: Backward | None = None
         self._first_node_since_last = 0
-        self._epochs_since_last: list[weakref.ref[Epoch]] = []
-        self._room_for_epochs = _FEW_EPOCHS
+        self._epochs_since_last: weakref.WeakSet[Epoch] = weakref.WeakSet()
         self._last_index_at: dict[Spot, int] = {}
 
     def new_epoch(self) -> Epoch:
         epoch = Epoch(self._steps.step, self.backwards)
-        self._epochs_since_last.append(weakref.ref(epoch))
-        if len(self._epochs_since_last) > self._room_for_epochs:  # steps without a backward
-            self._epochs_since_last = [each for each in self._epochs_since_last if each() is not None]
-            self._room_for_epochs = 2 * len(self._epochs_since_last) + _FEW_EPOCHS
+        self._epochs_since_last.add(epoch)
         if self._journaling is not None and self._journaling.page is not None:
             self._journaling.turn_to(journal.new_page())
         return epoch
@@ -58,9 +52,8 @@ class History:
             if self._journaling is not None and not self.backwards % journal.RECENT:
                 self._journaling.shortcuts.clear()  # an instruction that has not run lately must be tagged
             self._last_index_at[tag.spot] = backward.index
-            for reference in self._epochs_since_last:
-                if (epoch := reference()) is not None:
-                    epoch.next_backward = backward
+            for epoch in self._epochs_since_last:
+                epoch.next_backward = backward
             self._epochs_since_last.clear()
             self._last, self._first_node_since_last = backward, tag.first_node
         return run, graph
@@ -106,4 +99,4 @@ class History:
             return False
         if backward.spot is not last.spot or self._steps.several_optimizers:
             return passes.reaches_back(run.roots, self._first_node_since_last)
-        return bool(run.roots) and min(map(nodes.sequence_number, run.roots)) < self._first_node_since_last
+        return any(nodes.sequence_number(root) < self._first_node_since_last for root in run.roots)

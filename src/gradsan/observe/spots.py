@@ -82,7 +82,7 @@ class Spots:
         return known
 
     def at(self, frame: FrameType) -> Spot:
-        known = self.codes.get(id(frame.f_code)) or self.known(frame)
+        known = self.known(frame)
         spot = known.get(frame.f_lasti)
         if spot is None:
             spot = known[frame.f_lasti] = Spot(frame, known)
@@ -92,8 +92,7 @@ class Spots:
         """The user's innermost line. On a stack with none, the innermost line outside torch."""
         frame: FrameType | None = start
         while frame is not None:
-            known = self.codes.get(id(frame.f_code))
-            if (self.known(frame) if known is None else known).own:
+            if self.known(frame).own:
                 return self.at(frame)
             frame = frame.f_back
         frame = start
