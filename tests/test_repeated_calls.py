@@ -161,3 +161,46 @@ def test_a_healed_repeat_is_named_in_the_note():
     torch.testing.assert_close(x.grad, (TURNS + 2) * x.detach().exp())
     (save,) = [site for site in run.findings[0].sites if site.role == "save"]
     assert (save.line, save.label.split(",")[0]) == (line_of(program, "save"), "exp saves its result")
+
+
+@pytest.mark.parametrize("turn", [2, 31, 32, 33, 1023, 1024, 1025, 2999])
+def test_every_turn_of_a_long_loop_keeps_its_line(turn):
+    def program():
+        x, results = leaf(2), []
+        for _ in range(3000):
+            results.append(x.exp())  # save
+        results[turn].add_(1)
+        results[turn].sum().backward()
+
+    assert sites_of_failure(program)["save"].line == line_of(program, "save")
+
+
+@pytest.mark.parametrize("turn", range(2 * TURNS))
+def test_one_instruction_whose_calls_make_more_or_fewer_nodes_keeps_its_line(turn):
+    def program():
+        weight = leaf(2, 2)
+        inputs = [leaf(*shape) * 1 for shape in [(3, 2)] * 3 + [(3, 3, 2)] * 4 + [(3, 2)] * 3]
+        results = []
+        for x in inputs:
+            results.append(torch.nn.functional.linear(x, weight).sin())  # save
+            with torch._C.DisableTorchFunction():
+                x.exp()
+        inputs[turn].add_(1)
+        results[turn].sum().backward()
+
+    assert sites_of_failure(program)["save"].line == line_of(program, "save")
+
+
+def test_a_node_made_unseen_after_a_call_that_made_none_gets_no_line():
+    def program():
+        x = leaf(2)
+        for operand in [x] * TURNS + [x.detach()]:
+            operand.sin()
+        with torch._C.DisableTorchFunction():
+            last = x.exp()
+        loss = last.sum()
+        last.add_(1)
+        loss.backward()
+
+    sites = sites_of_failure(program)
+    assert "save" not in sites or "not seen" in sites["save"].label

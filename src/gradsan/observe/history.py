@@ -29,7 +29,7 @@ class History:
         epoch = Epoch(self._steps.step, self.backwards)
         self._epochs_since_last.add(epoch)
         if self._journaling is not None and self._journaling.page is not None:
-            self._journaling.turn_to(journal.new_page())
+            self._journaling.turn_to(journal.Page())
         return epoch
 
     def begin_pass(self, request: Request, tag: Tag, clock: int) -> tuple[Pass, Graph | None]:
@@ -50,7 +50,7 @@ class History:
             self.backwards += 1
             self._steps.backward_began()
             if self._journaling is not None and not self.backwards % journal.RECENT:
-                self._journaling.shortcuts.clear()  # an instruction that has not run lately must be tagged
+                self._journaling.repeating.clear()  # an instruction that has not run lately must be tagged
             self._last_index_at[tag.spot] = backward.index
             for epoch in self._epochs_since_last:
                 epoch.next_backward = backward
@@ -72,7 +72,7 @@ class History:
             and journal.is_trusted()
         ):
             self._journaling = mode
-            mode.turn_to(journal.new_page())
+            mode.turn_to(journal.Page())
 
     def other_thread_made_nodes(self) -> None:
         self.stop_journal()
@@ -89,7 +89,7 @@ class History:
 
     def resume_journal(self, mode: Mode) -> None:
         if self._journaling is mode:
-            mode.turn_to(journal.new_page())
+            mode.turn_to(journal.Page())
 
     def _may_share_nodes(self, run: Pass) -> bool:
         backward, last = run.backward, self._last

@@ -1,13 +1,12 @@
 """The main thread's recent calls, by the sequence numbers of the nodes that they made.
 
-Tagging a node costs as much as a small operation does, and appending to a list next to nothing. So the mode tags a
+Tagging a node costs as much as a small operation does, and a store into a list next to nothing. So the mode tags a
 call whose instruction has not run lately, which covers long-lived graphs, and journals those that repeat. Sequence
 numbers are per thread, so the journal is used only while no other thread's nodes can be mistaken for its own.
 """
 
 from __future__ import annotations
 
-import bisect
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
@@ -18,20 +17,21 @@ if TYPE_CHECKING:
     from gradsan.observe.operations import Operation
     from gradsan.observe.spots import Spot
 
-FIELDS = 3  # for each call: the number of its first node, its `Repeat`, and how many nodes it made
-PAGE_SIZE = 16_384 * FIELDS  # beyond this, an epoch's calls are tagged
-_MOST_ITEMS = 3 * PAGE_SIZE
-_PAGE_WEIGHT = 16 * FIELDS  # what a page and its epoch take up themselves
+PAGE_SIZE = 65_536  # nodes: beyond this, an epoch's calls are tagged
+MOST_NODES = 64  # a call that makes more is tagged, so a search never looks back further than this
+_MOST_ITEMS = 6 * PAGE_SIZE
+_PAGE_WEIGHT = 48  # what a page and its epoch take up themselves
+_SLOTS_AT_ONCE = 1024
 RECENT = 16  # for this many passes after a tagged call, the same instruction's calls are journaled
 
 
 class Repeat:
-    """What all calls of one function by one instruction have in common."""
+    """What all calls of one function by one instruction have in common, if each makes `made` nodes."""
 
-    __slots__ = ("caller", "code", "first_node", "func", "invoke", "operation", "spot")
+    __slots__ = ("caller", "code", "first_node", "func", "invoke", "made", "operation", "spot")
 
-    def __init__(self, spot: Spot, caller: Spot, operation: Operation) -> None:
-        self.spot, self.caller, self.operation = spot, caller, operation
+    def __init__(self, spot: Spot, caller: Spot, operation: Operation, made: int) -> None:
+        self.spot, self.caller, self.operation, self.made = spot, caller, operation, made
         # For the mode's shortcut.
         self.code, self.invoke = caller.code, caller.invoke
         self.func: Any = None
@@ -41,11 +41,37 @@ class Repeat:
         return tuple.__new__(Tag, (first_node, self.spot, self.caller, self.operation, epoch))
 
 
-class Page(list[Any]):
-    """The calls of one epoch. It is flat, since a tuple for each call would keep the garbage collector busy."""
+class Page:
+    """The calls of one epoch, each in the slot of its first node. To keep even a number for each call is slower."""
 
-    __slots__ = ("epoch",)
-    epoch: Epoch  # set with the first call, so that an empty page keeps none alive
+    __slots__ = ("end", "epoch", "slots", "start")
+    # A page begins with its first call: an empty one must keep no epoch alive, and any thread may have made it.
+    epoch: Epoch
+    slots: list[Repeat | None]
+
+    def __init__(self) -> None:
+        self.start = self.end = 0  # the range of nodes that have a slot
+
+    def extend_to(self, node: int, epoch: Epoch, room: int) -> bool:
+        """False if that would take more than `room` slots."""
+        if not self.end:
+            self.epoch, self.start, self.slots = epoch, node, []
+            _add(self)
+        size = min(node - self.start + _SLOTS_AT_ONCE, room)
+        self.slots += [None] * (size - len(self.slots))
+        self.end = self.start + len(self.slots)
+        return self.start <= node < self.end
+
+    def span(self) -> int:
+        """How many nodes the calling thread has made since the first call."""
+        return nodes.next_sequence_number() - self.start if self.end else 0
+
+    def tag_at(self, node: int) -> Tag | None:
+        index = node - self.start
+        for first in range(min(index, len(self.slots) - 1), max(index - MOST_NODES, -1), -1):
+            if (repeat := self.slots[first]) is not None:
+                return repeat.tag(self.start + first, self.epoch) if index < first + repeat.made else None
+        return None
 
 
 _pages: deque[Page] = deque()  # oldest first
@@ -53,15 +79,16 @@ _items = 0  # in all pages but the last
 _other_threads = False
 
 
-def new_page() -> Page:
+def _add(page: Page) -> None:
     global _items
-    if _pages and not _pages[-1]:
-        return _pages[-1]
-    _items += len(_pages[-1]) + _PAGE_WEIGHT if _pages else 0
-    _pages.append(Page())
+    if _pages:
+        last = _pages[-1]
+        del last.slots[page.start - last.start :]
+        last.end = last.start + len(last.slots)
+        _items += len(last.slots) + _PAGE_WEIGHT
+    _pages.append(page)
     while _items > _MOST_ITEMS:
-        _items -= len(_pages.popleft()) + _PAGE_WEIGHT
-    return _pages[-1]
+        _items -= len(_pages.popleft().slots) + _PAGE_WEIGHT
 
 
 def clear() -> None:
@@ -89,8 +116,6 @@ def tag_of(node: nodes.Node) -> Tag | None:
 
 def _tag_at(sequence_number: int) -> Tag | None:
     for page in reversed(list(_pages)):
-        if page and page[0] <= sequence_number:
-            start = FIELDS * (bisect.bisect(range(0, len(page), FIELDS), sequence_number, key=page.__getitem__) - 1)
-            first_node, repeat, made = page[start : start + FIELDS]
-            return repeat.tag(first_node, page.epoch) if sequence_number < first_node + made else None
+        if page.start <= sequence_number:
+            return page.tag_at(sequence_number)
     return None

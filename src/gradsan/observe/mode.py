@@ -15,7 +15,7 @@ from gradsan.internals.dynamo import never_compiled
 from gradsan.internals.frames import drop_own_frames
 from gradsan.internals.modes import DISPATCHER_CODE
 from gradsan.internals.nodes import next_sequence_number
-from gradsan.observe.journal import FIELDS, RECENT, Page, Repeat
+from gradsan.observe.journal import MOST_NODES, RECENT, Page, Repeat
 from gradsan.observe.operations import KNOWN, operation_of
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # Between a Python-level function and its caller we add a stand-in, the handler, the dispatcher and the function again.
 _ADDED_FRAMES = 4
+_CLOSED: dict[int, Repeat] = {}
 
 
 class Mode(TorchFunctionMode):
@@ -33,9 +34,9 @@ class Mode(TorchFunctionMode):
         self.codes = observer.spots.codes
         self.latest: tuple[Any, ...] | Repeat | None = None  # the latest call: its tag, unless it took the shortcut
         self.page: Page | None = None  # of the journal, while this thread may write to it
-        self.room = 32 * FIELDS  # on the page, until the observer is asked for more
-        self.shortcuts: dict[int, Repeat] = {}  # by offset: the user's own instructions that were journaled lately
-        self.shortcuts_until = -1  # a sequence number, up to which the page has room
+        self.room = 32  # nodes on the page, until the observer is asked for more
+        self.repeating: dict[int, Repeat] = {}  # by offset: the user's own instructions that were journaled lately
+        self.shortcuts = _CLOSED  # or `repeating`, while they are open
         self.before_call: Callable[[], None] | None = None  # for any call but a shortcut, and backward has none
 
     @property
@@ -46,11 +47,22 @@ class Mode(TorchFunctionMode):
 
     def close_shortcuts(self) -> None:
         """Whenever the page or the observer's state changes. The next call to be journaled the long way opens them."""
-        self.shortcuts_until = -1
+        self.shortcuts = _CLOSED
 
     def turn_to(self, page: Page | None) -> None:
         self.close_shortcuts()
         self.page = page
+
+    def _note_unjournaled(self, repeat: Repeat, first_node: int, args: Any, result: Any) -> None:
+        """After a shortcut that did not go as the call before, or found no slot."""
+        try:
+            made_nodes = next_sequence_number() != first_node
+            if made_nodes:
+                self.close_shortcuts()
+                self.repeating.pop(repeat.caller.offset, None)
+            self.observer.note_results(repeat.tag(first_node, self.observer.epoch), args, result, made_nodes)
+        except Exception as bug:
+            self.observer.fail(bug)
 
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,26 +77,25 @@ class Mode(TorchFunctionMode):
         repeat = self.shortcuts.get(frame.f_lasti)
         if repeat is not None and repeat.func is func and repeat.code is frame.f_code and not kwargs:
             page: Any = self.page
+            self.latest = repeat
+            invoke = repeat.invoke
             first_node = repeat.first_node = next_sequence_number()
-            if first_node < self.shortcuts_until:
-                self.latest = repeat
-                invoke = repeat.invoke
-                try:
-                    result = invoke(func, args, None)
-                except BaseException as error:
-                    drop_own_frames(error)
-                    if isinstance(error, Exception):
-                        tag: Any = repeat.tag(first_node, self.observer.epoch)
-                        self.observer.call_failed(None, tag, func, args, None, error)
-                    raise
-                if made := next_sequence_number() - first_node:
-                    page += (first_node, repeat, made)  # in one go, or Ctrl-C could leave half an entry
+            try:
+                result = invoke(func, args, None)
+            except BaseException as error:
+                drop_own_frames(error)
+                if isinstance(error, Exception):
+                    tag: Any = repeat.tag(first_node, self.observer.epoch)
+                    self.observer.call_failed(None, tag, func, args, None, error)
+                raise
+            try:
+                if next_sequence_number() - first_node == repeat.made:
+                    page.slots[first_node - page.start] = repeat
                     return result
-                try:
-                    self.observer.note_results(repeat.tag(first_node, self.observer.epoch), args, result, False)
-                except Exception as bug:
-                    self.observer.fail(bug)
-                return result
+            except (IndexError, AttributeError):  # the page is full, or another thread has just taken it away
+                pass
+            self._note_unjournaled(repeat, first_node, args, result)
+            return result
 
         observer = self.observer
         call = tag = None
@@ -144,22 +155,21 @@ class Mode(TorchFunctionMode):
             if call is not None:
                 observer.finish_call(call, result, made > 0)
             elif (
-                made
+                0 < made <= MOST_NODES
                 and type(result) is Tensor
                 and operation.makes_memory
                 and epoch.backwards <= spot.journal_until
                 and (page := self.page) is not None
-                and len(page) < self.room
+                and (page.start <= first_node < page.end or page.extend_to(first_node, epoch, self.room))
             ):
                 repeat = caller.repeats.get(spot)
-                if repeat is None or repeat.operation is not operation:
-                    repeat = caller.repeats[spot] = Repeat(spot, caller, operation)
-                page.epoch = epoch
-                page += (first_node, repeat, made)
+                if repeat is None or repeat.operation is not operation or repeat.made != made:
+                    repeat = caller.repeats[spot] = Repeat(spot, caller, operation, made)
+                page.slots[first_node - page.start] = repeat
                 if caller.own and not (kwargs or is_dispatched):
-                    repeat.func, self.shortcuts[caller.offset] = func, repeat
+                    repeat.func, self.repeating[caller.offset] = func, repeat
                     if observer.active and not observer.auditing and page is self.page:
-                        self.shortcuts_until = first_node + made + (self.room - len(page)) // FIELDS
+                        self.shortcuts = self.repeating
             elif result is not None and operation.makes_tensors:
                 observer.note_results(tag, args, result, made > 0)
                 spot.journal_until = epoch.backwards + RECENT

@@ -216,8 +216,8 @@ class Observer:
         mode = self.mode
         if self._thread.is_worker:
             self._history.other_thread_made_nodes()
-        elif mode.page is not None and mode.room <= len(mode.page) < journal.PAGE_SIZE:
-            mode.room = min(len(mode.page) * 3 // 2, journal.PAGE_SIZE)
+        elif mode.page is not None and mode.room < journal.PAGE_SIZE and mode.room <= (span := mode.page.span()):
+            mode.room = min(span * 3 // 2, journal.PAGE_SIZE)
             self._run_guarded(self.announce, "graph_grew")
 
     def _note(self, tag: tuple[Any, ...], args: Any, result: Any, made_nodes: bool) -> None:
