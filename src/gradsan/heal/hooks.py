@@ -145,9 +145,10 @@ class Packer:
 
     def _save(self, tensor: Tensor, tag: tuple[Any, ...] | None) -> Save:
         save = Save()
-        save.is_weight, save.is_ordinary = is_weight(tensor), True
+        save.is_weight = is_weight(tensor)
         tensor = checkpoints.as_it_was(tensor)  # a custom Function can save what no call has read
         save.tensor, save.version, save.tag = tensor.detach(), read_version(tensor), tag
+        save.is_ordinary = type(save.tensor) is Tensor
         if tag is not None and tag[3] is operations.APPLY and self.is_watching:
             save.is_of_function, save.is_ordinary = True, False
             save.original = tensor if _is_leaf(tensor) else None

@@ -17,6 +17,8 @@ from gradsan.internals.modes import unobserved
 MOST_QUEUED = 20_000
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _any_mode_is_on = torch._C._is_torch_function_mode_enabled
+# Hides one call from the modes, at a third of the cost of `unobserved`. Torch 2.10 lacks it.
+_hide_next_call: Any = getattr(torch._C, "_set_skip_next_torch_function", None)
 
 
 def make(new_save: Callable[[], Any], queue: deque[Any], mode: Any, writes: Sized, careful: Hooks) -> Hooks:
@@ -44,6 +46,20 @@ def make(new_save: Callable[[], Any], queue: deque[Any], mode: Any, writes: Size
 
     @never_compiled
     def unpack(save: Any) -> Tensor:
+        if save.is_ordinary:
+            tensor = save.tensor
+            try:
+                _hide_next_call(True)
+                if tensor._version == save.version:
+                    return tensor
+            except BaseException:  # Ctrl-C came between the two, and the call to be hidden would be the program's
+                _hide_next_call(False)
+                raise
+        with unobserved():
+            return unpack_carefully(save)
+
+    @never_compiled
+    def unpack_on_older_torch(save: Any) -> Tensor:
         guard = unobserved()
         try:
             guard.__enter__()  # `with` takes twice as long
@@ -54,4 +70,4 @@ def make(new_save: Callable[[], Any], queue: deque[Any], mode: Any, writes: Size
         finally:
             guard.__exit__(None, None, None)
 
-    return pack, unpack
+    return pack, unpack if _hide_next_call else unpack_on_older_torch
