@@ -45,8 +45,12 @@ class StepCounter:
 
     def optimizer_stepped(self, optimizer: Optimizer) -> bool:
         """Whether that completed a step."""
+        # One that is older than the watch shows only now, and the backward before it has been counted as its step.
+        is_counted = self.step > 0 and not (self._any_stepped or self._awaited or self._underway)
         self._any_stepped = True
         identity = self._await(optimizer)
+        if is_counted:
+            return True
         taken = self._taken[identity] = self._taken.get(identity, 0) + 1
         if taken <= _PATIENCE and (len(self._taken) < len(self._awaited) or self._awaited.keys() - self._taken.keys()):
             return False

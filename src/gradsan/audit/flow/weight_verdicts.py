@@ -81,7 +81,8 @@ class WeightJudge:
         early_end = interrupted and self._observer.step < self._first_step + 2
         idle = [each for each in open_cases if each.optimizer and not each.fed and each.missed]
         missing = list(self._missing(open_cases, known, idle, interrupted))
-        verdicts = [each for each in missing if not early_end or each.reason in _CERTAIN_FROM_SOURCE]
+        too_soon = early_end or self._may_be_more_optimizers()
+        verdicts = [each for each in missing if not too_soon or each.reason in _CERTAIN_FROM_SOURCE]
         replaced = {weight for verdict in missing for weight in verdict.replaced}
         if sharded := [each for each in idle if each.sharded_at]:
             verdicts = [Verdict("sharded", sharded, [sharded[0].sharded_at], sharded[0].optimizer)]  # type: ignore[list-item]
@@ -106,6 +107,11 @@ class WeightJudge:
 
     def skipped(self, weights: list[Weight]) -> list[Verdict]:
         return _as_one(self._grouped("skipped", weights, self._known()))
+
+    def _may_be_more_optimizers(self) -> bool:
+        """Those that are older than the watch show only as they step, and their first round is not over yet."""
+        older = [facts for facts in self._ledger.optimizers if facts.spot is None]
+        return bool(older) and all(facts.steps < 2 for facts in older)
 
     def _known(self) -> list[Weight]:
         """The leaves that take part in training."""
