@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from heal_support import STALE, healing, leaf
+from support import python, write
 from torch.overrides import TorchFunctionMode
 
 from gradsan.internals import quick_hooks
@@ -66,3 +67,21 @@ def test_an_interrupt_inside_an_unpack_hides_no_call_of_the_programs(monkeypatch
                 node._saved_result  # noqa: B018
             y.sin()
     assert names.seen == ["sin"]
+
+
+def test_compiled_autograd_traces_an_unpack_without_a_warning(tmp_path):
+    script = write(
+        tmp_path,
+        """
+        import torch, torch._dynamo, gradsan
+        x = torch.ones(3, requires_grad=True)
+        with gradsan.watch(heal=True, audit_steps=0):
+            loss = x.exp().sin().sum()
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+                loss.backward()
+        torch.testing.assert_close(x.grad, x.exp().cos() * x.exp())
+        """,
+    )
+    result = python(tmp_path, script)
+    assert result.status == 0
+    assert "Dynamo does not know" not in result.err

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from gradsan.internals.dynamo import never_compiled
 from gradsan.internals.hook_stack import Hooks
@@ -17,7 +18,7 @@ from gradsan.internals.modes import unobserved
 MOST_QUEUED = 20_000
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _any_mode_is_on = torch._C._is_torch_function_mode_enabled
-# Hides one call from the modes, at a third of the cost of `unobserved`. Torch 2.10 lacks it.
+# Hides one call from the modes, more cheaply than `unobserved`. Torch 2.10 lacks it.
 _hide_next_call: Any = getattr(torch._C, "_set_skip_next_torch_function", None)
 
 
@@ -46,6 +47,8 @@ def make(new_save: Callable[[], Any], queue: deque[Any], mode: Any, writes: Size
 
     @never_compiled
     def unpack(save: Any) -> Tensor:
+        if is_dynamo_compiling():  # compiled autograd traces this hook, and would warn of a builtin that it cannot
+            return unpack_guarded(save)
         if save.is_ordinary:
             tensor = save.tensor
             try:
@@ -59,7 +62,7 @@ def make(new_save: Callable[[], Any], queue: deque[Any], mode: Any, writes: Size
             return unpack_carefully(save)
 
     @never_compiled
-    def unpack_on_older_torch(save: Any) -> Tensor:
+    def unpack_guarded(save: Any) -> Tensor:
         guard = unobserved()
         try:
             guard.__enter__()  # `with` takes twice as long
@@ -70,4 +73,4 @@ def make(new_save: Callable[[], Any], queue: deque[Any], mode: Any, writes: Size
         finally:
             guard.__exit__(None, None, None)
 
-    return pack, unpack if _hide_next_call else unpack_on_older_torch
+    return pack, unpack if _hide_next_call else unpack_guarded
