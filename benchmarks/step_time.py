@@ -8,7 +8,7 @@ import time
 
 import torch
 from variants import VARIANTS, print_table
-from workloads import WORKLOADS, Step
+from workloads import WORKLOADS
 
 import gradsan
 
@@ -17,7 +17,10 @@ WARM_UP_STEPS = 4  # the default audit, and one more
 TIMED = {**VARIANTS, "watch": gradsan.watch, "heal": lambda: gradsan.watch(heal=True)}
 
 
-def seconds(step: Step, variant: str, repeats: int) -> float:
+def seconds(workload: str, variant: str, repeats: int) -> float:
+    """On a new model, so that every sample computes the same numbers. Trained for long, a workload may reach NaN."""
+    torch.manual_seed(0)
+    step = WORKLOADS[workload]()
     with TIMED[variant]():
         for _ in range(WARM_UP_STEPS):
             step()
@@ -28,15 +31,13 @@ def seconds(step: Step, variant: str, repeats: int) -> float:
 
 
 def row(name: str, variants: list[str], pairs: int) -> list[str]:
-    torch.manual_seed(0)
-    step = WORKLOADS[name]()
-    repeats = max(1, round(SECONDS_PER_SAMPLE / seconds(step, "plain", 5)))
+    repeats = max(1, round(SECONDS_PER_SAMPLE / seconds(name, "plain", 5)))
     plain, cells = [], []
     for variant in variants:
         ratios = []
         for pair in range(pairs):
             order = ("plain", variant) if pair % 2 else (variant, "plain")
-            times = {each: seconds(step, each, repeats) for each in order}
+            times = {each: seconds(name, each, repeats) for each in order}
             ratios.append(times[variant] / times["plain"])
             plain.append(times["plain"])
         cells.append(f"{statistics.median(ratios):.2f}")
