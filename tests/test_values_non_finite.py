@@ -4,6 +4,8 @@ import pytest
 import torch
 from values_support import assert_as_marked, findings_of, snippets
 
+import gradsan
+
 RULE = "non-finite"
 # An expression of the activations `h`, and what the finding must show of it.
 MAKERS = {
@@ -77,6 +79,44 @@ PROGRAMS = snippets("""
     ## a NaN comes through a legacy constructor
     batch = torch.FloatTensor([[1, 2, float("nan"), 4]])  #: blame
     lin(batch[[0]]).sum().backward()  #: related
+    ## a NaN in the data reaches the loss, and a step takes its gradient
+    x[2, 1] = float("nan")  #: blame
+    h = lin(x)  #: related
+    loss = F.mse_loss(h, torch.zeros(6, 4))
+    loss.backward()
+    opt.step()
+    ## a NaN is loaded into the weights
+    state = {"weight": torch.from_numpy(np.full((4, 4), np.nan, "float32"))}  #: blame
+    lin.load_state_dict(state, strict=False)
+    for _ in range(3):
+        lin(x).pow(2).sum().backward()
+        opt.step()
+    ## a pretrained row holds a NaN, and is first looked up after a step
+    vectors = torch.from_numpy(np.array([[1, 2], [3, np.nan]]))  #: blame
+    table = nn.Embedding.from_pretrained(vectors, freeze=False)
+    sgd = torch.optim.SGD(table.parameters(), lr=0.1)
+    for row in range(2):
+        table(torch.tensor([row])).sum().backward()
+        sgd.step()
+    ## such a row is written where no call sees it
+    table = nn.Embedding(2, 2)
+    table.weight.detach().numpy()[1, 0] = np.nan
+    sgd = torch.optim.SGD(table.parameters(), lr=0.1)
+    for row in range(2):
+        table(torch.tensor([row])).sum().backward()  #: blame
+        sgd.step()
+    ## a step spoils a row that is looked up two steps later
+    table = nn.Embedding(2, 2).half()
+    adam = torch.optim.Adam(table.parameters())
+    for row in (0, 0, 1):
+        table(torch.tensor([row])).sum().backward()
+        adam.step()  #: blame
+    ## a bad row is never looked up
+    table = nn.Embedding.from_pretrained(torch.from_numpy(np.array([[1, 2], [3, np.nan]])), freeze=False)
+    sgd = torch.optim.SGD(table.parameters(), lr=0.1)
+    for _ in range(3):
+        table(torch.tensor([0])).sum().backward()
+        sgd.step()
     ## missing targets are masked too late
     x[0, 0] = torch.nan  #: related
     errors = (lin(x.nan_to_num()) - x) ** 2  #: blame
@@ -266,6 +306,17 @@ def test_nan_from_before_the_window_is_not_pinned_on_a_line_that_made_none(tmp_p
     text = "for step in range(4):\n    (lin(x) / step).sum().backward()\n    opt.step()\n"
     (finding,) = findings_of(tmp_path, text, audit_steps="2:4")
     assert finding.details["how"] == "arrived" and "--audit-steps" in finding.help
+
+
+def test_nan_from_an_earlier_watch_is_not_pinned_on_a_step_that_carried_it():
+    weight = torch.tensor([1.0, torch.nan], requires_grad=True)
+    sgd = torch.optim.SGD([weight], lr=0.1)
+    for audit_steps in (0, 3):
+        with gradsan.watch(select=[RULE], audit_steps=audit_steps) as run:
+            for _ in range(3):
+                (weight * 2).sum().backward()
+                sgd.step()
+    assert [each.details["how"] for each in run.findings] == ["arrived"]
 
 
 def test_skipped_loss_is_a_note(tmp_path):

@@ -73,7 +73,7 @@ class NonFiniteValues(Listener):
         self._scaling = False
 
     def audit_began(self) -> None:
-        self._origins.first_step = self._observer.step
+        self._origins.began = self._observer.writes.clock
 
     def audit_ended(self) -> None:
         self._origins.forget()
@@ -233,7 +233,8 @@ class NonFiniteValues(Listener):
         spoiled = checks.spoiled(backward.accumulates)
         for cause, leaf in spoiled:
             if leaf is not None and backward.accumulates and leaf.grad is not None:
-                self._origins.note(leaf.grad, cause)
+                # A given value that spoils the loss is one fault, whatever backward then makes of it.
+                self._origins.note(leaf.grad, losses[0] if losses and cause.source is not None else cause)
         if backward.nested:  # its plain leaves are a checkpoint's inputs, whose gradients go on in the outer pass
             spoiled = [(cause, leaf) for cause, leaf in spoiled if isinstance(leaf, torch.nn.Parameter)]
         if anomaly and checks.latest is not None:
@@ -253,13 +254,17 @@ class NonFiniteValues(Listener):
         self._report(findings, error if anomaly else None)
 
     def before_step(self, step: Step) -> None:
-        """Gradients can also go bad after backward, as when they are divided by a norm of zero."""
-        if (
-            not (self._observer.auditing and self._origins.any_made)
-            or getattr(step.optimizer, "found_inf", None) is not None
-        ):
-            return  # a scaler tells a fused optimizer to skip the step itself
-        gradients = [each.grad for group in step.optimizer.param_groups for each in group["params"]]
+        if not self._observer.auditing:
+            return
+        for weight, _ in step.versions:
+            self._origins.will_step(weight)
+        # With `found_inf`, a scaler tells a fused optimizer to skip the step itself.
+        if self._origins.any_made and getattr(step.optimizer, "found_inf", None) is None:
+            self._check_gradients(step)
+
+    def _check_gradients(self, step: Step) -> None:
+        """They can also go bad after backward, as when they are divided by a norm of zero."""
+        gradients = [weight.grad for weight, _ in step.versions]
         noted = [each for each in gradients if each is not None and self._origins.noted(each) is not None]
         cause = next(filter(None, (self._origins.cause_in(each, step.tag) for each in noted)), None)
         if cause is None or cause.tag.spot in self._known:

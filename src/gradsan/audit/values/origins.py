@@ -15,10 +15,11 @@ from gradsan.audit.values.unwritten_memory import UnwrittenMemory
 from gradsan.internals.inspection import is_pointwise, stored_values
 from gradsan.internals.tensors import base_of, storage_of
 from gradsan.observe import graph, storages
-from gradsan.observe.records import Call, Tag
+from gradsan.observe.records import Call, Tag, Write
 from gradsan.rules.non_finite import Cause, Kind, Value
 
 NOTE = "_gradsan_non_finite"  # on a storage, and in the metadata of the node whose result it is
+_BEFORE_STEP = "_gradsan_before_step"  # on a weight's storage: the bad value that it held before it was stepped
 _POLES = memory_use.names("div true_divide divide reciprocal rsqrt pow")  # with no zero operand, they overflow
 _GROWING = memory_use.names("exp exp2 expm1 cosh sinh prod cumprod matrix_exp det sum cumsum mul add sub")
 _OWN_NAMES = {"rtruediv": "div", "rdiv": "div", "truediv": "div", "itruediv": "div", "idiv": "div", "rpow": "pow"}
@@ -31,7 +32,7 @@ class Origins:
         self._order = itertools.count()
         self._generation = object()
         self.any_made = False
-        self.first_step = 0  # of the audit
+        self.began = 0  # the clock of writes when the audit did; a storage's log may hold those of earlier watches
         self.reported_in: int | None = None  # the step of the first finding
 
     def forget(self) -> None:
@@ -46,6 +47,14 @@ class Origins:
         if (storage := storage_of(tensor)) is not None:
             storage.__dict__[NOTE] = self._generation, cause
             self.any_made = True
+
+    def will_step(self, weight: Tensor) -> None:
+        """So that the step is not blamed for a value that was there before, but that no call has read yet."""
+        storage = storage_of(weight)
+        if storage is None or self._ends_with_step(storages.write_log(storage).all()):
+            return
+        if (kind := finiteness.kind_in(weight)) is not None:
+            storage.__dict__[_BEFORE_STEP] = self._generation, kind
 
     def cause_in(self, tensor: Tensor, seen_by: Tag) -> Cause | None:
         """None for a finite tensor. `seen_by` is the call that has it now, for when no origin is known."""
@@ -116,14 +125,20 @@ class Origins:
         poisoned = overflow and self.reported_in is not None and cause.tag.epoch.step > self.reported_in
         return dataclasses.replace(cause, overflow=overflow, explained=cause.explained or poisoned)
 
+    def _ends_with_step(self, writes: list[Write]) -> bool:
+        """With an audited one."""
+        return bool(writes and writes[-1].optimizer) and writes[-1].clock > self.began
+
     def _found(self, tensor: Tensor, kind: Kind, seen_by: Tag) -> Cause:
         """For values that no call that we checked has made."""
         storage = storage_of(tensor)
         writes = [] if storage is None else storages.write_log(storage).all()
+        if storage is not None and storage.__dict__.get(_BEFORE_STEP) == (self._generation, kind):
+            writes = [each for each in writes if not (each.optimizer and each.clock > self.began)]
         origin = storages.origin_of(tensor)
         # A view's node may have to be rebuilt, so ask its base.
         node = (tensor if (base := base_of(tensor)) is None else base).grad_fn
-        if writes and writes[-1].optimizer and writes[-1].step >= self.first_step:
+        if self._ends_with_step(writes):
             last = writes[-1]
             cause = self.new(
                 seen_by._replace(spot=last.spot, caller=last.spot, operation=last.operation), tensor, kind, "step"
